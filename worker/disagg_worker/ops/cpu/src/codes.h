@@ -84,20 +84,15 @@ ALWAYS_INLINE auto with_code(Element element, const Body& body) {
 }
 
 // For a kernel that fetches once for each kStepBytes of codes, and once for each group's scales.
-inline PanelStream stream_of(const Matrix& matrix, Index weight, Index widest) {
+inline PanelStream stream_of(const Matrix& matrix, Index weight) {
   const Index steps = matrix.padded_columns() * bits_of(matrix.element) / (8 * sizeof(Word));
   const Index fetches = steps + (matrix.scale_bytes() ? matrix.groups() : 0);
-  return {matrix.panel(weight, 0), matrix.panel_bytes(), fetches, widest};
+  return {matrix.panel(weight, 0), matrix.panel_bytes(), fetches, 1};
 }
 
-// Multiplies a tile's sums, [row][2], by the panel's row scales.
-ALWAYS_INLINE void scale_rows(const char* panel, float unit, Index rows, const Floats (*sums)[2],
-                              Floats* out) {
-  const Floats first = load(panel) * unit, second = load(panel + sizeof(Floats)) * unit;
-  UNROLL for (Index row = 0; row < rows; ++row) {
-    *out++ = sums[row][0] * first;
-    *out++ = sums[row][1] * second;
-  }
+// For one of the panel's vectors.
+ALWAYS_INLINE Floats row_scales(const char* panel, Index half) {
+  return load(panel + half * sizeof(Floats));
 }
 
 }  // namespace disagg

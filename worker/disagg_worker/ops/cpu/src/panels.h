@@ -87,16 +87,16 @@ ALWAYS_INLINE void accumulate_pairs(Words first, Words second, const Bf16* x,
   }
 }
 
-// Calls body(panel, row, half) for each of a tile's sums. UNROLL comes too late in GCC's passes to
-// keep an array in registers across nested loops.
-template <Index Width, Index Rows, class Body, Index... Sum>
+// Calls body(row, half) for each of a tile's sums. UNROLL comes too late in GCC's passes to keep
+// an array in registers across nested loops.
+template <class Body, Index... Sum>
 ALWAYS_INLINE void for_each_sum(const Body& body, std::integer_sequence<Index, Sum...>) {
-  (body(Sum / 2 / Rows, Sum / 2 % Rows, Sum % 2), ...);
+  (body(Sum / 2, Sum % 2), ...);
 }
 
-template <Index Width, Index Rows, class Body>
+template <Index Rows, class Body>
 ALWAYS_INLINE void for_each_sum(const Body& body) {
-  for_each_sum<Width, Rows>(body, std::make_integer_sequence<Index, 2 * Width * Rows>{});
+  for_each_sum(body, std::make_integer_sequence<Index, 2 * Rows>{});
 }
 
 // The weights that go with the first or the second input of a step.
@@ -135,10 +135,10 @@ struct Prefetch {
   const char* next;
   Index stride_bytes;
 
-  template <Index Width>
-  ALWAYS_INLINE void step(Index panel_bytes) {
+  template <Index Width = 1>
+  ALWAYS_INLINE void step(Index panel_bytes = 0) {
     UNROLL for (Index line = 0; line < kStepLines; ++line, next += stride_bytes) {
-      UNROLL for (Index p = 0; p < Width; ++p) __builtin_prefetch(next + p * panel_bytes, 0, 3);
+      UNROLL for (Index p = 0; p < Width; ++p) __builtin_prefetch(next + p * panel_bytes, 0, 2);
     }
   }
 };
@@ -149,8 +149,8 @@ template <class T, Index Rows, Index Width, class Ahead, bool Resume = false>
 void multiply_tile(const Input<T>* tile, const Panels& panels, Ahead& prefetch, Floats* out) {
   Ahead ahead = prefetch;  // In registers.
   Floats sums[Width][Rows][2];
-  for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
-    sums[p][row][half] = Resume ? out[2 * (p * Rows + row) + half] : Floats{};
+  for_each_sum<Width * Rows>([&](Index i, Index half) INLINED {
+    sums[i / Rows][i % Rows][half] = Resume ? out[2 * i + half] : Floats{};
   });
   const Index stride = panels.stride;
   const Word *step = panels.words, *const end = step + panels.steps * kPanel;
@@ -164,8 +164,8 @@ void multiply_tile(const Input<T>* tile, const Panels& panels, Ahead& prefetch, 
     } while (step != stop);
   }
   prefetch = ahead;
-  for_each_sum<Width, Rows>(
-      [&](Index p, Index row, Index half) INLINED { *out++ = sums[p][row][half]; });
+  for_each_sum<Width * Rows>(
+      [&](Index i, Index half) INLINED { *out++ = sums[i / Rows][i % Rows][half]; });
 }
 
 // Few rows take several panels at once, for more independent sums and more streams from memory.

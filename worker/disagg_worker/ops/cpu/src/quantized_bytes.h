@@ -12,6 +12,8 @@
 namespace disagg {
 
 constexpr Index kBlock = 64;
+// Each of these rows has both its integer sums and its float totals in registers.
+constexpr Index kByteTileRows = kTileRows / 2;
 
 // A block lies within one of the weight's groups.
 inline Index block_of(const Matrix& matrix) {
@@ -27,7 +29,7 @@ struct BlockHeader {
 inline Tiles<char> byte_tiles(void* memory, Index rows, const Matrix& matrix) {
   const Index blocks = ceil_div(matrix.columns, block_of(matrix));
   const Index row_bytes = matrix.padded_columns() + blocks * sizeof(BlockHeader);
-  return {memory, rows, row_bytes};
+  return {memory, rows, row_bytes, kByteTileRows};
 }
 
 // Calls body(values, count, headers) for each block of one of a tile's rows.
@@ -82,90 +84,76 @@ void fill_bytes(const Tiles<char>& tiles, const Matrix& matrix, const Source& so
   });
 }
 
-// Multiplies Rows rows by Width panels, which are `stride` bytes apart, into out[panel][row][2].
-template <Element Code, Index Rows, Index Width>
+// Multiplies Rows rows by a panel, into out[row][2].
+template <Element Code, Index Rows>
 void multiply_byte_tile(const char* x, const Matrix& matrix, Index block, const char* panel,
-                        Index stride, Prefetch ahead, Floats* out) {
+                        Prefetch ahead, Floats* out) {
   using Reader = PanelReader<Code>;
   constexpr bool kIsCentred = Code == Element::kInt8 && !kHasFullByteDot;
   const Index columns = matrix.columns, group = matrix.group;
   const Element scale_element = matrix.scale_element;
   const bool has_zero_points = matrix.has_zero_points;
-  Reader readers[Width];
-  UNROLL for (Index p = 0; p < Width; ++p) readers[p].open(panel + p * stride);
-  const auto totals = reinterpret_cast<Floats(*)[Rows][2]>(out);
-  for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
-    totals[p][row][half] = Floats{};
-  });
-  Floats scales[Width][2] = {}, zeros[Width][2] = {};
+  Reader reader;
+  reader.open(panel);
+  Floats totals[Rows][2] = {}, scales[2] = {}, zeros[2] = {};
   for (Index k = 0, group_end = 0; k < columns; k += block) {
     if (k == group_end && scale_element != Element::kNone) {
       group_end += group;
-      ahead.step<Width>(stride);
-      UNROLL for (Index p = 0; p < Width; ++p) {
-        readers[p].read_scales(scale_element, scales[p]);
-        if (has_zero_points) readers[p].read_zero_points(zeros[p]);
-      }
+      ahead.step();
+      reader.read_scales(scale_element, scales);
+      if (has_zero_points) reader.read_zero_points(zeros);
     }
     const BlockHeader* const headers = reinterpret_cast<const BlockHeader*>(x);
     x += Rows * sizeof(BlockHeader);
-    Words sums[Width][Rows][2];
-    for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
-      sums[p][row][half] = kIsCentred ? Words{} : broadcast(&headers[row].start);
+    Words sums[Rows][2];
+    for_each_sum<Rows>([&](Index row, Index half) INLINED {
+      sums[row][half] = kIsCentred ? Words{} : broadcast(&headers[row].start);
     });
     const char* const end = x + Rows * std::min(block, columns - k);
     do {
       UNROLL for (Index quad = 0; quad < kChunk / 4; ++quad) {
-        if (quad * bits_of(Code) % 8 == 0) ahead.step<Width>(stride);
-        for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
+        if (quad * bits_of(Code) % 8 == 0) ahead.step();
+        const Words codes[] = {reader.bytes(quad, 0), reader.bytes(quad, 1)};
+        for_each_sum<Rows>([&](Index row, Index half) INLINED {
           const Words inputs = broadcast(x + row * kChunk + 4 * quad);
-          Words& sum = sums[p][row][half];
-          sum = byte_dot<kIsCentred>(readers[p].bytes(quad, half), inputs, sum);
+          sums[row][half] = byte_dot<kIsCentred>(codes[half], inputs, sums[row][half]);
         });
       }
-      UNROLL for (Reader& reader : readers) reader.end_chunk();
+      reader.end_chunk();
       x += Rows * kChunk;
       asm volatile("" : "+r"(x));  // Or GCC works out each pointer's last value anew.
     } while (x < end);
-    const auto add_block = [&](const auto& value_of) INLINED {
-      for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
-        const Floats value = value_of(to_floats((Integers)sums[p][row][half]), p, row, half);
-        Floats& total = totals[p][row][half];
-        total = multiply_add(value, splat(headers[row].scale), total);
-        asm volatile("" ::: "memory");  // The sums need the registers, so totals stay in memory.
+    const auto add_block = [&](const auto& scaled) INLINED {
+      for_each_sum<Rows>([&](Index row, Index half) INLINED {
+        const Floats value = scaled(to_floats((Integers)sums[row][half]), row, half);
+        totals[row][half] = multiply_add(value, splat(headers[row].scale), totals[row][half]);
       });
     };
     if (scale_element == Element::kNone) {
-      add_block([](Floats sum, Index, Index, Index) INLINED { return sum; });
+      add_block([](Floats sum, Index, Index) INLINED { return sum; });
     } else if (Code == Element::kE2m1 || !has_zero_points) {
-      add_block([&](Floats sum, Index p, Index, Index half) INLINED {
-        return sum * scales[p][half];
-      });
+      add_block([&](Floats sum, Index, Index half) INLINED { return sum * scales[half]; });
     } else {
-      add_block([&](Floats sum, Index p, Index row, Index half) INLINED {
+      add_block([&](Floats sum, Index row, Index half) INLINED {
         // `start` is -kZero times the inputs' sum, so this takes away the rest of the zero point.
-        const Floats excess = zeros[p][half] * (1.0f / Reader::kZero) - 1.0f;
-        return multiply_add(excess, splat(headers[row].start), sum) * scales[p][half];
+        const Floats excess = zeros[half] * (1.0f / Reader::kZero) - 1.0f;
+        return multiply_add(excess, splat(headers[row].start), sum) * scales[half];
       });
     }
   }
-  UNROLL for (Index p = 0; p < Width; ++p) {
-    scale_rows(panel + p * stride, Reader::kUnit, Rows, totals[p], out + 2 * Rows * p);
-  }
+  for_each_sum<Rows>([&](Index row, Index half) INLINED {
+    *out++ = totals[row][half] * (row_scales(panel, half) * Reader::kUnit);
+  });
 }
-
-constexpr Index widest_byte_tile(Index rows) { return std::min<Index>(2, widest_tile(rows)); }
 
 template <Element Code, Index... Row>
 constexpr auto list_byte_tiles(std::integer_sequence<Index, Row...>) {
-  return std::array{std::array{&multiply_byte_tile<Code, Row + 1, 1>,
-                               &multiply_byte_tile<Code, Row + 1, widest_byte_tile(Row + 1)>}...};
+  return std::array{&multiply_byte_tile<Code, Row + 1>...};
 }
 
-// The tile of each shape, as [rows - 1][width / 2].
 template <Element Code>
 constexpr auto kByteTiles =
-    list_byte_tiles<Code>(std::make_integer_sequence<Index, kTileRows>{});
+    list_byte_tiles<Code>(std::make_integer_sequence<Index, kByteTileRows>{});
 
 // As `multiply` does.
 template <class Finish>
@@ -175,11 +163,11 @@ ALWAYS_INLINE void multiply_bytes(const Tiles<char>& x, const Matrix& matrix, In
                       : matrix.element == Element::kInt4 ? kByteTiles<Element::kInt4>
                                                          : kByteTiles<Element::kE2m1>;
   const Index block = block_of(matrix);
-  const auto run = [&](const char* tile, Index height, const char* panel, Index width, Index stride,
+  const auto run = [&](const char* tile, Index height, const char* panel, Index, Index,
                        Prefetch ahead, Floats* out) INLINED {
-    tiles[height - 1][width / 2](tile, matrix, block, panel, stride, ahead, out);
+    tiles[height - 1](tile, matrix, block, panel, ahead, out);
   };
-  stream_panels(x, stream_of(matrix, weight, widest_byte_tile(x.rows())), begin, end, run, finish);
+  stream_panels(x, stream_of(matrix, weight), begin, end, run, finish);
 }
 
 }  // namespace disagg

@@ -68,9 +68,10 @@ void multiply_in_registers(const float* tile, const Matrix& matrix, const char* 
       UNROLL for (auto& reader : readers) reader.end_chunk();
     }
   }
-  UNROLL for (Index p = 0; p < Width; ++p) {
-    scale_rows(panel + p * matrix.panel_bytes(), 1, Rows, sums[p], out + 2 * Rows * p);
-  }
+  for_each_sum<Width * Rows>([&](Index i, Index half) INLINED {
+    const Index p = i / Rows;
+    *out++ = sums[p][i % Rows][half] * row_scales(panel + p * matrix.panel_bytes(), half);
+  });
 }
 
 template <Index... Row>
@@ -108,7 +109,7 @@ void multiply_in_slabs(const Tiles<float>& x, const Matrix& matrix, const char* 
       kResuming[height - 1](tile + start * height, unpacked, prefetch, out + 2 * top);
     });
   }
-  scale_rows(panel, 1, x.rows(), reinterpret_cast<const Floats(*)[2]>(out), out);
+  for (Index i = 0; i < 2 * x.rows(); ++i) out[i] *= row_scales(panel, i % 2);
 }
 
 // Multiplies by the next panel, or the next two if they are `available`. Returns how many.

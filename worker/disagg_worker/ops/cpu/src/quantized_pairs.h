@@ -28,63 +28,52 @@ ALWAYS_INLINE void widen_pairs(const char* step, Words (&pairs)[2]) {
   zip_bytes(low, high, pairs);
 }
 
-// Multiplies Rows rows by Width panels, which are `stride` bytes apart, into out[panel][row][2].
-template <Index Rows, Index Width>
-void multiply_pair_tile(const Bf16* tile, const Matrix& matrix, const char* panel, Index stride,
-                        Prefetch ahead, Floats* out) {
+// Multiplies Rows rows by a panel, into out[row][2].
+template <Index Rows>
+void multiply_pair_tile(const Bf16* tile, const Matrix& matrix, const char* panel, Prefetch ahead,
+                        Floats* out) {
   const Index columns = matrix.columns, group = matrix.group;
-  PanelReader<Element::kE4m3> readers[Width];
-  UNROLL for (Index p = 0; p < Width; ++p) readers[p].open(panel + p * stride);
-  const auto totals = reinterpret_cast<Floats(*)[Rows][2]>(out);
+  PanelReader<Element::kE4m3> reader;
+  reader.open(panel);
+  std::fill_n(out, 2 * Rows, Floats{});
   for (Index k = 0; k < columns;) {
-    const bool is_first = k == 0;
-    Floats scales[Width][2], sums[Width][Rows][2] = {};
-    UNROLL for (Index p = 0; p < Width; ++p) {
-      readers[p].read_scales(matrix.scale_element, scales[p]);
-    }
-    if (matrix.scale_bytes()) ahead.step<Width>(stride);
+    Floats scales[2], sums[Rows][2] = {};
+    reader.read_scales(matrix.scale_element, scales);
+    if (matrix.scale_bytes()) ahead.step();
     for (const Index end = std::min(k + group, columns); k < end; k += kChunk) {
       const Bf16* x = tile + place_in_tile(Rows, k);
       for (Index quad = 0; quad < kChunk / 4; ++quad) {
-        ahead.step<Width>(stride);
-        UNROLL for (Index step = 2 * quad; step < 2 * quad + 2; ++step, x += 2) {
-          UNROLL for (Index p = 0; p < Width; ++p) {
-            Words pairs[2];
-            widen_pairs(readers[p].next() + step * sizeof(Words), pairs);
-            accumulate_pairs<Rows>(pairs[0], pairs[1], x, sums[p]);
-          }
+        ahead.step();
+        UNROLL for (Index i = 0; i < 2; ++i, x += 2) {
+          Words pairs[2];
+          widen_pairs(reader.next() + (2 * quad + i) * sizeof(Words), pairs);
+          accumulate_pairs<Rows>(pairs[0], pairs[1], x, sums);
         }
       }
-      UNROLL for (auto& reader : readers) reader.end_chunk();
+      reader.end_chunk();
     }
-    for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
-      Floats& total = totals[p][row][half];
-      total = multiply_add(sums[p][row][half], scales[p][half], is_first ? Floats{} : total);
+    UNROLL for (Index half = 0; half < 2; ++half) scales[half] *= row_scales(panel, half);
+    for_each_sum<Rows>([&](Index row, Index half) INLINED {
+      out[2 * row + half] = multiply_add(sums[row][half], scales[half], out[2 * row + half]);
     });
-  }
-  UNROLL for (Index p = 0; p < Width; ++p) {
-    scale_rows(panel + p * stride, 1, Rows, totals[p], out + 2 * Rows * p);
   }
 }
 
-constexpr Index widest_pair_tile(Index rows) { return std::min<Index>(2, widest_tile(rows)); }
-
 template <Index... Row>
 constexpr auto list_pair_tiles(std::integer_sequence<Index, Row...>) {
-  return std::array{std::array{&multiply_pair_tile<Row + 1, 1>,
-                               &multiply_pair_tile<Row + 1, widest_pair_tile(Row + 1)>}...};
+  return std::array{&multiply_pair_tile<Row + 1>...};
 }
 
 // As `multiply` does.
 template <class Finish>
 ALWAYS_INLINE void multiply_pairs(const Tiles<Bf16>& x, const Matrix& matrix, Index weight,
                                   Index begin, Index end, Finish finish) {
-  static constexpr auto kByShape = list_pair_tiles(std::make_integer_sequence<Index, kTileRows>{});
-  const auto run = [&](const Bf16* tile, Index height, const char* panel, Index width, Index stride,
+  static constexpr auto kByRows = list_pair_tiles(std::make_integer_sequence<Index, kTileRows>{});
+  const auto run = [&](const Bf16* tile, Index height, const char* panel, Index, Index,
                        Prefetch ahead, Floats* out) INLINED {
-    kByShape[height - 1][width / 2](tile, matrix, panel, stride, ahead, out);
+    kByRows[height - 1](tile, matrix, panel, ahead, out);
   };
-  stream_panels(x, stream_of(matrix, weight, widest_pair_tile(x.rows())), begin, end, run, finish);
+  stream_panels(x, stream_of(matrix, weight), begin, end, run, finish);
 }
 
 }  // namespace disagg

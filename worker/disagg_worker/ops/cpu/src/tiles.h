@@ -24,11 +24,11 @@ class Tiles {
   static Index size_of(Index rows, Index columns) { return rows * round_up(columns, kRun); }
 
   Tiles() = default;
-  Tiles(void* memory, Index rows, Index columns)
+  Tiles(void* memory, Index rows, Index columns, Index most_rows = kTileRows)
       : data_(static_cast<T*>(memory)),
         rows_(rows),
         columns_(columns),
-        count_(ceil_div(rows, kTileRows)),
+        count_(ceil_div(rows, most_rows)),
         height_(count_ == 1 ? rows : ceil_div(rows, count_)) {}
 
   Index rows() const { return rows_; }
