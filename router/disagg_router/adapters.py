@@ -28,6 +28,7 @@ class _Entry:
     found: pb.Adapter | None = None
     failure: ConfigError | DownloadError | None = None
     lookup: asyncio.Future[tuple[str, bool]] | None = None
+    looking_since: float = 0.0
     good_until: float = 0.0
 
 
@@ -66,10 +67,11 @@ class ServedModels:
         loop = asyncio.get_running_loop()
         if entry.lookup is None and loop.time() >= entry.good_until:
             entry.lookup = loop.run_in_executor(self._threads, _look_up, entry.spec)
+            entry.looking_since = loop.time()
             entry.lookup.add_done_callback(partial(_record, entry))
         if entry.lookup is not None:
-            limit_s = RECHECK_WAIT_S if entry.found else self._limit_s
-            await asyncio.wait([entry.lookup], timeout=limit_s)
+            left_s = entry.looking_since + RECHECK_WAIT_S - loop.time()
+            await asyncio.wait([entry.lookup], timeout=left_s if entry.found else self._limit_s)
         if entry.found is None:
             late = DownloadError(f"its files were not found within {self._limit_s:g} s")
             raise adapter_error(entry.spec.name, entry.failure or late)

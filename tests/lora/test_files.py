@@ -51,7 +51,7 @@ def edit(folder, **changes):
         ({"layer_replication": [(0, 2), (1, 2)]}, "sets layer_replication"),
         ({"lora_bias": True}, "sets lora_bias"),
         ({"init_lora_weights": "pissa"}, "'pissa', which may change the base's weights"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens.* changes embeddings"),
+        ({"target_modules": ["embed_tokens"]}, "changes the embeddings .*embed_tokens"),
         ({"target_modules": ["lm_head"]}, "lm_head"),
     ],
     ids=str,
@@ -127,6 +127,21 @@ def test_damaged_weights_are_refused(runner, folder):
     path.write_bytes(b"version https://git-lfs")
     with pytest.raises(ConfigError, match="Git LFS pointer"):
         load_adapters(runner, [folder])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_values_that_are_not_finite_are_found_before_a_slot_is_given_up(runner, folder, dtype):
+    path = folder / "adapter_model.safetensors"
+    tensors = {name: values.to(dtype) for name, values in load_file(path).items()}
+    last = tensors[name := max(tensors)].view(-1)
+    last[0] = torch.finfo(dtype).max
+    save_file(tensors, path)
+    runner.model.adapters.check(folder)
+    for value in (torch.nan, -torch.inf):
+        last[-1] = value
+        save_file(tensors, path)
+        with pytest.raises(ConfigError, match=f"{name}' has values that are not finite"):
+            runner.model.adapters.check(folder)
 
 
 def test_a_folders_version_follows_both_files_and_no_other_is_given(folder, adapters):

@@ -4,6 +4,8 @@ import random
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from disagg_worker.core.adapters import LoraLimits
 from disagg_worker.core.sequence import NONE, ScheduledSeq
@@ -90,6 +92,18 @@ def test_layers_whose_rows_are_reordered_split_or_biased(tmp_path, family, modul
     folders = [save_adapter(model, tmp_path / "adapter", target_modules=modules, task_type=None)]
     actual = ours(model, folders, Topology(2), kernels="cpu")
     np.testing.assert_allclose(actual, pefts(model, folders), atol=5e-4)
+
+
+def test_starts_that_leave_the_base_alone_in_16_bits_with_a_config_from_windows(base, tmp_path):
+    folders = []
+    for start in ("mica", "nora", "orthogonal"):
+        folders.append(folder := save_adapter(base, tmp_path / start, init_lora_weights=start))
+        weights = folder / "adapter_model.safetensors"
+        trained = {k: (v + torch.randn_like(v) / 8).half() for k, v in load_file(weights).items()}
+        save_file(trained, weights)
+    wanted, config = pefts(base, folders), folders[0] / "adapter_config.json"
+    config.write_text(config.read_text(), "utf-8-sig", newline="\r\n")
+    np.testing.assert_allclose(ours(base, folders, kernels="cpu"), wanted, atol=2e-4)
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8-channel"])

@@ -6,8 +6,9 @@ finds it and sends it with each request, and a worker loads that version or none
 
 import functools
 import hashlib
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from disagg_api.errors import ConfigError, DownloadError
@@ -19,7 +20,13 @@ from disagg_api.model_files.source import COMMIT
 
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _FIX = "name what PEFT's save_pretrained wrote, with safetensors weights"
+_CHANGED = "its files are not those that the router found; they may have changed"
 _REMEMBERED_FOLDERS = 1024
+
+
+class _IncompleteError(Exception):
+    """The source answered, and lacks a file. For a ConfigError, `Download` would fall back on its
+    cached copy and stop asking for a while, and so miss the upload that follows a delete."""
 
 
 def find_version(path: str, revision: str | None) -> str:
@@ -45,8 +52,25 @@ def fetch_version(path: str, version: str) -> Path:
         else:
             found = ""
     if found != version:
-        raise DownloadError("its files are not those that the router found; they may have changed")
+        raise DownloadError(_CHANGED)
     return folder
+
+
+def find_files(path: str, revision: str | None, *, fetch: bool) -> Path | None:
+    """The folder with both files, if this machine has it. Only `fetch` uses the network."""
+    with _explained():
+        if is_folder(path):
+            is_here = os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
+            return _local(path, revision) if is_here else None
+        if fetch:
+            return _download(path, revision, weights=True)
+        bucket = ObjectStore(path, revision) if "://" in path else None
+        # A name that is no hub id may be a folder on another machine.
+        with suppress(ConfigError):
+            cache = (bucket or Hub(path, revision)).cache
+            if (commit := cache.ref(revision)) and not cache.missing(commit, _FILES):
+                return cache.snapshot(commit)
+        return None
 
 
 def _local(path: str, revision: str | None) -> Path:
@@ -99,9 +123,11 @@ class _AdapterDownload(Download):
 
     def _download(self) -> Path:
         listing = self._listing()
+        if self._commit and listing.commit != self._commit:
+            raise DownloadError(_CHANGED)
         for name in _FILES:
             if name not in listing.files:
-                raise ConfigError(f"{self._name!r} has no {name}; {_FIX}")
+                raise _IncompleteError(f"{self._name!r} has no {name}; {_FIX}")
         self._cache.save_listing(listing)
         self._get(listing, self._wanted)
         if not self._commit:
@@ -117,5 +143,7 @@ def _explained() -> Iterator[None]:
     except (ConfigError, DownloadError) as error:
         message = str(error).removeprefix("model.name: ").removeprefix("model.")
         raise type(error)(message) from error
+    except _IncompleteError as error:
+        raise ConfigError(str(error)) from None
     except OSError as error:
         raise DownloadError(f"cannot get its files: {error}") from error

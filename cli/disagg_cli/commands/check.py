@@ -1,4 +1,4 @@
-"""`disagg check`: validates a spec, with no cluster and no weights."""
+"""`disagg check`: validates a spec, with no cluster and none of the model's weights."""
 
 import re
 from functools import partial
@@ -11,6 +11,7 @@ from disagg_api import model_files
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, Spec, check_name
 from disagg_cli import options
+from disagg_cli.adapter_check import describe_adapters
 from disagg_cli.preflight import (
     FindDrafter,
     check_chat_settings,
@@ -30,7 +31,7 @@ _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECA
 @spec_options
 @click.option("--model-config", type=options.FILE, help="The model's config.json, or its folder.")
 @click.option("--draft-config", type=options.FILE, help="The same for engine.speculation.model.")
-@click.option("--fetch", is_flag=True, help="Download the configs, but no weights.")
+@click.option("--fetch", is_flag=True, help="Download the configs and adapters, but not the model.")
 @click.option(
     "--memory",
     metavar="SIZE",
@@ -75,11 +76,12 @@ def command(
             share = gpu_share(given)
             spec = within_share(spec, share, config, rank_bytes, lambda _: 1, find_drafter)
         fit = _check_fit(spec, config, find_drafter, rank_bytes)
+    adapters = describe_adapters(spec, config, fetch=fetch)
     counts = f"{spec.prefill.replicas} prefill, {spec.decode.replicas} decode"
     subject = (
         f"{given['file']}: {manifest.name}" if given["file"] else f"{spec.model.name}: the spec"
     )
-    click.echo("\n".join([f"{subject} is valid ({counts})", *fit]))
+    click.echo("\n".join([f"{subject} is valid ({counts})", *fit, *adapters]))
 
 
 def _parse_size(text: str) -> int:

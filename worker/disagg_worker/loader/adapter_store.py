@@ -7,13 +7,18 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.reader import Reader
 from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.core.adapters import LoraLimits
-from disagg_worker.core.topology import Shard
 from disagg_worker.layers.builder import WeightSlice
-from disagg_worker.loader.peft import StoredAdapter, StoredPair, module_key, read_adapter
+from disagg_worker.loader.peft import (
+    StoredPair,
+    adaptable_shapes,
+    check_adapter,
+    module_key,
+    not_finite,
+    read_adapter,
+)
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.lora import LoraPair, LoraWeights
@@ -28,9 +33,7 @@ class AdapterStore:
 
     def __init__(self, backend: Backend, sizing: Sizing, limits: LoraLimits) -> None:
         self._backend, self._limits, self._dtype = backend, limits, DTYPES[sizing.dtype]
-        # Of the whole model, so that every rank refuses alike.
-        whole = sizing.model_config.adaptable(Shard())
-        self._shapes = {module_key(part.module): part.shape for layer in whole for part in layer}
+        self._shapes = adaptable_shapes(sizing.model_config)
         self._layers: list[tuple[Sequence[WeightSlice], LoraWeights]] = []
 
     def make_room(self, parts: Sequence[WeightSlice]) -> LoraWeights:
@@ -39,13 +42,13 @@ class AdapterStore:
         self._layers.append((parts, weights))
         return weights
 
-    def check(self, folder: Path) -> StoredAdapter:
+    def check(self, folder: Path) -> None:
         """Raises ConfigError unless the adapter fits the model."""
-        return read_adapter(folder, self._shapes, self._limits.max_rank)
+        check_adapter(folder, self._shapes, self._limits.max_rank)
 
     def load(self, slot: int, folder: Path, write: WriteWeights) -> None:
         """Fills a slot that no step uses, a layer at a time. After a ConfigError none may."""
-        stored = self.check(folder)
+        stored = read_adapter(folder, self._shapes, self._limits.max_rank)
         reader = Reader(stored.tensors, lambda size_bytes: None)
         for parts, weights in self._layers:
             found = ((stored.pairs.get(module_key(part.module)), part) for part in parts)
@@ -56,6 +59,6 @@ class AdapterStore:
         a = reader.rectangle(pair.a, range(pair.rank), part.kept_columns).to(self._dtype)
         b = reader.rows(pair.b, part.rows).to(self._dtype)
         for name, values in ((pair.a, a), (pair.b, b)):
-            if not values.isfinite().all():
-                raise ConfigError(f"its tensor {name!r} has values that are not finite; replace it")
+            if not values.isfinite().all():  # It may have overflowed the model's dtype.
+                raise not_finite(name)
         return LoraPair(a, b if part.order is None else b[torch.from_numpy(part.order)], pair.scale)

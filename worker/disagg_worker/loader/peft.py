@@ -10,9 +10,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from disagg_api.errors import ConfigError
 from disagg_api.model_files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
-from disagg_worker.checkpoint.tensor_index import StoredTensor, tensors_in
+from disagg_worker.checkpoint.tensor_index import STORED_BYTES, StoredTensor, tensors_in
+from disagg_worker.core.topology import Shard
+from disagg_worker.loader.model_config import ModelConfig
 
 MAX_PATTERNS = 2048
 MAX_PATTERN_CHARACTERS = 256
@@ -34,8 +38,15 @@ _MEANINGS = {
     "trainable_token_indices": " (added tokens)",
 }
 # The others, such as PiSSA and LoftQ, change the base's weights as well.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
-_FLOATS = ("F32", "F16", "BF16")
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# A value is not finite if it has all of these bits.
+_EXPONENTS = {"F32": 0x7F80_0000, "F16": 0x7C00, "BF16": 0x7F80}
+_NOT_ADAPTED = {
+    r"(^|\.)(embed_tokens|lm_head)\b": "the embeddings or the output head",
+    r"\.experts\b": "routed experts",
+    r"\.(gate|router|shared_expert_gate)\b": "a MoE router",
+    r"\.kv_b_proj\b": "MLA's kv_b_proj",
+}
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # Each of transformers' classes for one checkpoint puts the text model under other names.
 _WRAPPERS = re.compile(r"^((language_)?model\.){1,3}")
@@ -61,6 +72,25 @@ def module_key(module: str) -> str:
     return _WRAPPERS.sub("", module)
 
 
+def adaptable_shapes(model_config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """Of the whole model, so that every rank refuses alike."""
+    whole = model_config.adaptable(Shard())
+    return {module_key(part.module): part.shape for layer in whole for part in layer}
+
+
+def check_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> None:
+    """Raises ConfigError unless it can be served. It reads the weights, but needs no torch."""
+    stored = read_adapter(folder, shapes, max_rank)
+    for pair in stored.pairs.values():
+        for name in (pair.a, pair.b):
+            if not _is_finite(stored.tensors[name]):
+                raise not_finite(name)
+
+
+def not_finite(name: str) -> ConfigError:
+    return ConfigError(f"its tensor {name!r} has values that are not finite; replace it")
+
+
 def read_adapter(
     folder: Path, shapes: Mapping[str, tuple[int, int]], max_rank: int
 ) -> StoredAdapter:
@@ -72,6 +102,7 @@ def read_adapter(
     index, pairs = dict(tensors_in(folder / ADAPTER_WEIGHTS)), {}
     for module, names in _modules(index).items():
         if (shape := shapes.get(key := module_key(module))) is None:
+            _check_kind(module)
             raise ConfigError(
                 f"it adapts {module!r}, which is not an attention or dense MLP projection that "
                 f"this model can adapt; check that it is for this model, or {_MERGE}"
@@ -110,17 +141,33 @@ def _modules(index: Mapping[str, StoredTensor]) -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = {}
     for name in index:
         if (match := _TENSOR.fullmatch(name)) is None:
+            _check_kind(name)
             raise ConfigError(
                 f"its tensor {name!r} is no lora_A or lora_B of a linear layer, so it changes "
-                f"embeddings, added tokens, biases or whole modules; {_MERGE}"
+                f"biases or whole modules; {_MERGE}"
             )
         if not _FOR_IMAGES.match(module_key(match[1])):
             modules.setdefault(match[1], {})[match[2]] = name
     return modules
 
 
+def _check_kind(name: str) -> None:
+    for pattern, kind in _NOT_ADAPTED.items():
+        if re.search(pattern, name):
+            raise ConfigError(f"it changes {kind} ({name!r}), which is not supported; {_MERGE}")
+
+
+def _is_finite(tensor: StoredTensor) -> bool:
+    word, exponent = f"<u{STORED_BYTES[tensor.dtype]}", _EXPONENTS[tensor.dtype]
+    try:
+        words = np.fromfile(tensor.path, word, math.prod(tensor.shape), offset=tensor.offset)
+    except OSError as error:
+        raise ConfigError(f"cannot read {tensor.path}: {error.strerror}") from error
+    return not np.any(words & exponent == exponent)
+
+
 def _check_tensor(name: str, stored: StoredTensor, shape: tuple[float, float]) -> None:
-    if stored.dtype not in _FLOATS:
+    if stored.dtype not in _EXPONENTS:
         raise ConfigError(f"its tensor {name!r} is {stored.dtype}; save it in float32 or 16 bits")
     if stored.shape != shape:
         raise ConfigError(

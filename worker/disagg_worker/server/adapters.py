@@ -27,11 +27,14 @@ def local_agent(runner: ModelRunner) -> AdapterAgent | None:
 
     def prepare(adapter: Adapter, slot: int | None) -> None:
         folder = fetch_version(adapter.path, adapter.version)
-        if slot is None:
-            store.check(folder)
-        else:
-            store.load(slot, folder, runner.write_weights)
-            fetch_version(adapter.path, adapter.version)  # They may have changed meanwhile.
+        try:
+            if slot is None:
+                store.check(folder)
+            else:
+                store.load(slot, folder, runner.write_weights)
+        finally:
+            # If they changed meanwhile, neither the weights nor a refusal are this version's.
+            fetch_version(adapter.path, adapter.version)
 
     async def agent(adapter: Adapter, slot: int | None) -> RequestError | None:
         try:
