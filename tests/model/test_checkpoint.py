@@ -50,7 +50,7 @@ def refusal(folder):
         ({"architectures": ["GPT2LMHeadModel"]}, "architectures is ['GPT2LMHeadModel']; it can"),
         ({"architectures": None}, "architectures is missing"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'; use a model with one of: silu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'; use a"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'; use a"),
         ({"quantization": {"bits": 4}}, "quantization.quant_method is missing"),
         ({"dtype": "float8_e4m3fn"}, "dtype is 'float8_e4m3fn'"),
         ({"dtype": None, "torch_dtype": "int8"}, "torch_dtype is 'int8'"),
