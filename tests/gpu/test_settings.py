@@ -106,11 +106,12 @@ def test_a_float16_checkpoint_stays_16_bit_on_a_gpu(model):
     assert (sizing.dtype, sizing.kv_dtype, sizing.notes) == ("float16", "float16", ())
 
 
-def test_it_still_pairs_with_a_role_on_the_cpu(model):
+@pytest.mark.parametrize("quantization", [None, {"quant_method": "awq", "bits": 4}])
+def test_it_still_pairs_with_a_role_on_the_cpu(model, quantization):
     roles = {"prefill": {"engine": {"device": "cuda"}}, "decode": {"engine": {"device": "cpu"}}}
     spec, model = (
         Spec.model_validate({"model": {"name": "m"}} | roles),
-        edit_config(model, dtype="float16"),
+        edit_config(model, dtype="float16", quantization_config=quantization),
     )
     sizings = [sized(RuntimeSettings.from_spec(spec, role), model, CARD_BYTES) for role in roles]
     assert len({identify(sizing, [0]).fingerprint for sizing in sizings}) == 1

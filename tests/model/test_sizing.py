@@ -25,6 +25,7 @@ from tests.support.families import tiny_config
 
 GIB = 1 << 30
 SINGLE = Topology()
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "torch_dtype": "bfloat16",
@@ -118,13 +119,17 @@ def test_what_was_asked_for_and_cannot_be_met_is_refused(size, memory_gib, setti
     ("config", "settings", "dtypes"),
     [
         ({"torch_dtype": "float16"}, {}, ("float32", "float32")),
+        ({"torch_dtype": "float16"} | AWQ, {}, ("bfloat16", "bfloat16")),
+        ({"torch_dtype": "float16"}, {"quantization": "int8"}, ("bfloat16", "bfloat16")),
+        ({"torch_dtype": "float16"} | AWQ, {"dtype": "float32"}, ("float32", "float32")),
+        ({"torch_dtype": "float32"} | AWQ, {}, ("float32", "float32")),
         ({"torch_dtype": None}, {}, ("float32", "float32")),
         ({"torch_dtype": None, "dtype": "bfloat16"}, {}, ("bfloat16", "bfloat16")),
         ({"torch_dtype": "float16"}, {"dtype": "bfloat16"}, ("bfloat16", "bfloat16")),
         ({}, {"kv_dtype": "float32"}, ("bfloat16", "float32")),
     ],
 )
-def test_auto_keeps_bfloat16_and_widens_the_rest(size, config, settings, dtypes):
+def test_auto_on_the_cpu_is_bfloat16_or_float32(size, config, settings, dtypes):
     sizing = size(128, config, **settings)
     assert (sizing.dtype, sizing.kv_dtype) == dtypes
 

@@ -37,7 +37,8 @@ class Model(Section):
     """The name that clients put in `model`. Default: `name`."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of the weights that are not quantized. `auto` keeps the checkpoint's, except
-    that the CPU widens float16 to float32. Quantized weights stay packed."""
+    that on the CPU float16 becomes float32, or bfloat16 in a quantized model. Quantized weights
+    stay packed."""
     quantization: Literal["none", "int8"] = "none"
     """`int8` rounds a plain checkpoint's weights as they load, with a scale for each output, for
     faster decode in half the memory. It changes the model's answers a little. CPU only."""

@@ -99,8 +99,8 @@ spec:
                     description: 'The name that clients put in `model`. Default: `name`.'
                   dtype:
                     description: The precision of the weights that are not quantized. `auto` keeps the
-                      checkpoint's, except that the CPU widens float16 to float32. Quantized weights stay
-                      packed.
+                      checkpoint's, except that on the CPU float16 becomes float32, or bfloat16 in a quantized
+                      model. Quantized weights stay packed.
                     enum:
                     - auto
                     - bfloat16

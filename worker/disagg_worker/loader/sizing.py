@@ -293,8 +293,12 @@ def _weight_dtype(settings: RuntimeSettings, model_config: ModelConfig) -> str:
     # The CPU has no float16, and both roles need one precision to pair.
     only_gpus = settings.device == "cuda" and not settings.pairs_with_cpu
     kept = ("bfloat16", "float16") if only_gpus else ("bfloat16",)
-    declared = declared_dtype(model_config.checkpoints[0].config, model_config.target.default_dtype)
-    return declared if declared in kept else "float32"
+    checkpoint = model_config.checkpoints[0]
+    declared = declared_dtype(checkpoint.config, model_config.target.default_dtype)
+    if declared in kept:
+        return declared
+    # Quantizing has lost more than bfloat16 does, and float32 forgoes the integer products.
+    return "bfloat16" if declared == "float16" and checkpoint.formats else "float32"
 
 
 def _usual_block(settings: RuntimeSettings, model_config: ModelConfig) -> int:
