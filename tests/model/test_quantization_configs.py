@@ -17,6 +17,7 @@ NESTED = {"quant_algo": "NVFP4", "group_size": 16}
 DEEPSEEK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 INT8 = {"type": "int", "num_bits": 8}
 DYNAMIC = {"activation_scheme": "dynamic"}
 E4M3 = {"type": "float", "num_bits": 8}
@@ -164,6 +165,13 @@ def test_configs_that_name_different_formats_are_refused_with_both(read, inline,
         (GPTQ | {"dynamic": {".*mlp": {"bits": 2}}}, "dynamic..*mlp.bits is 2"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "dynamic is {'-:(': {}}; it has an invalid regular"),
         (GPTQ | {"modules_in_block_to_quantize": ["a"]}, "it must be a list of lists"),
+        (AWQ | {"quant_method": "awq_marlin", "version": "marlin"}, "version is 'marlin'"),
+        (AUTO_ROUND | {"packing_format": "auto_round:fp8"}, "packing_format is 'auto_round:fp8'"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        (AUTO_ROUND | {"act_bits": 8}, "act_bits is 8"),
+        (AUTO_ROUND | {"extra_config": {"a": {"bits": 2}}}, "extra_config.a.bits is 2"),
+        (AUTO_ROUND | {"extra_config": {"a[": {}}}, "it has an invalid regular expression"),
+        (compressed(INT4, sparsity_config={"format": "sparse-bitmask"}), "is 'sparse-bitmask'"),
         ("fp8", "quantization_config is 'fp8'; it must be an object"),
         ({"quant_method": "modelopt"}, "quant_algo is missing"),
         (FLAT | {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
@@ -200,6 +208,15 @@ def test_a_format_that_cannot_be_read_is_refused_by_name(read, inline, words):
         (GPTQ | {"desc_act": True, "static_groups": True}, "GPTQ INT4 (groups of 128, v1)"),
         (GPTQ | {"desc_act": True, "group_size": -1, "format": "gptq_v2"}, "GPTQ INT4"),
         (GPTQ | {"bits": 8, "sym": False}, "GPTQ INT8 (groups of 128, zero points, v1)"),
+        (AWQ | {"quant_method": "awq_marlin"}, "AWQ (groups of 128, zero points)"),
+        (GPTQ | {"quant_method": "gptq_marlin"}, "GPTQ INT4 (groups of 128, v1)"),
+        (AUTO_ROUND, "GPTQ INT4 (groups of 128, v1)"),
+        (AUTO_ROUND | {"packing_format": "auto_round"}, "GPTQ INT4 (groups of 128)"),
+        (
+            AUTO_ROUND | {"packing_format": "auto_round:auto_awq"},
+            "AWQ (groups of 128, zero points)",
+        ),
+        (compressed(INT4, sparsity_config={"format": "dense"}), "INT4 (groups of 32)"),
         (compressed(INT4 | {"actorder": "weight"}), "INT4 (groups of 32)"),
         (compressed(INT4 | {"actorder": True}), "INT4 (groups of 32, activation order)"),
         (compressed(INT8 | {"group_size": -1, "symmetric": False}), "INT8 (zero points)"),
@@ -232,6 +249,13 @@ def test_int8_activations_need_symmetry_and_whole_rows(read, weights, inputs, ac
         (GPTQ | {"modules_in_block_to_quantize": [["mlp.up_proj"]]}, [None, "int4", None]),
         (GPTQ | {"dynamic": {"-:.*up": {}, "+:.*mlp": {"bits": 8}}}, ["int4", None, "int8"]),
         (GPTQ | {"dynamic": {".*mlp": {"bits": 8}, "-:.*up": {}}}, ["int4", "int8", "int8"]),
+        (AUTO_ROUND | {"block_name_to_quantize": "b,a.mlp"}, [None, "int4", "int4"]),
+        (AUTO_ROUND | {"block_name_to_quantize": ["a.attn"]}, ["int4", None, None]),
+        (AUTO_ROUND | {"extra_config": {"attn": {"bits": 8}}}, ["int8", "int4", "int4"]),
+        (
+            AUTO_ROUND | {"extra_config": {".*mlp.*": {"bits": 8}, "a.mlp.up_proj": {"bits": 16}}},
+            ["int4", None, "int8"],
+        ),
     ],
 )
 def test_awq_and_gptq_choose_modules_in_their_own_ways(read, inline, elements):
@@ -244,6 +268,24 @@ def test_autogptqs_own_file_is_read_alone_and_must_agree_with_config_json(read, 
     assert read().formats == read(GPTQ).formats != ()
     with pytest.raises(ConfigError, match=r"128\), but .*quantize_config.json says .*128, v1\)"):
         read(GPTQ | {"checkpoint_format": "gptq_v2"})
+
+
+@pytest.mark.parametrize(
+    "lost", [{"static_groups": True}, {"dynamic": {".*mlp": {"bits": 8}}}, {"lm_head": True}]
+)
+def test_what_transformers_leaves_out_of_config_json_is_no_difference(read, tmp_path, lost):
+    inline = GPTQ | {"desc_act": True}
+    expected = read(inline | lost)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(inline | lost))
+    for module in ("a.mlp.up_proj", "lm_head"):
+        assert read(inline).format_of(module) == expected.format_of(module)
+
+
+def test_gptq_says_whether_the_head_is_quantized(read):
+    assert read(GPTQ | {"lm_head": False}).format_of("lm_head") is None
+    assert read(GPTQ | {"lm_head": True}).format_of("lm_head").element == "int4"
+    wider = {"lm_head": True, "dynamic": {"lm_head": {"bits": 8}}}
+    assert read(GPTQ | wider).format_of("lm_head").element == "int8"
 
 
 def test_the_head_is_plain_unless_a_group_names_it(read):

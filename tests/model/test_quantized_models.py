@@ -12,14 +12,23 @@ from disagg_worker.core.topology import Topology
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.weight_counter import Inventory
 from tests.model.harness import (
+    edit_config,
     logits_at,
     random_tokens,
     runner_for,
     transformers_logits,
     transformers_model,
 )
+from tests.support.integer_formats import Integers
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
-from tests.support.quantize import DEEPSEEK_SKIPS, KIMI_SKIPS, declare, plain_twin, quantize
+from tests.support.quantize import (
+    DEEPSEEK_SKIPS,
+    KIMI_SKIPS,
+    as_floats,
+    declare,
+    plain_twin,
+    quantize,
+)
 from tests.support.ranks import on_ranks
 from tests.support.safetensors_files import Stored, read_tensors, write_tensors
 
@@ -147,6 +156,42 @@ def test_the_bias_that_autogptq_adds_is_passed_over_only_if_it_is_zero(plain, tm
     bias[-1] = 1
     write_tensors(folder, tensors | {f"{module}.bias": Stored("F16", bias)})
     with pytest.raises(ConfigError, match=r"up_proj\.bias' is not part of the model"):
+        on_reference(folder)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"quant_method": "gptq", "dynamic": {r".*(lm_head|\.gate$)": {"bits": 8}}},
+        {
+            "quant_method": "auto-round",
+            "packing_format": "auto_round:auto_gptq",
+            "extra_config": {"lm_head": {"bits": 8}, r"\.gate$": {"bits": 8}},
+        },
+    ],
+    ids=lambda fields: fields["quant_method"],
+)
+def test_the_head_and_a_router_may_have_more_bits_than_the_rest(plain, tmp_path, caplog, fields):
+    folder = quantize(plain("deepseek_v3"), tmp_path, "gptq")
+    widened, packed, wider = read_tensors(folder), read_tensors(folder), Integers("gptq", 8, 32)
+    for module in ("lm_head", "model.layers.1.mlp.gate"):
+        parts = wider.tensors(module, as_floats(packed.pop(f"{module}.weight")))
+        packed |= {f"{module}.{name}": part for name, part in parts.items()}
+        widened[f"{module}.weight"] = Stored("F32", np.float32(wider.dequantize(parts)))
+    write_tensors(folder, widened)
+    expected = logits_at(on_reference(folder), TOKENS, ENDS)
+    write_tensors(folder, packed)
+    edit_config(folder, quantization_config={"bits": 4, "group_size": 32} | fields)
+    for kernels, topology in (("cpu", Topology()), ("reference", Topology(tensor=2))):
+        found, _ = logits_and_fingerprint(folder, topology, kernels)
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+    assert "not stored as its config says" not in caplog.text
+
+
+def test_autogptqs_name_for_the_weights_is_refused_with_the_fix(plain, tmp_path):
+    folder = quantize(plain("qwen2"), tmp_path, "gptq")
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    with pytest.raises(ConfigError, match=r"32g\.safetensors; rename it to model\.safetensors"):
         on_reference(folder)
 
 

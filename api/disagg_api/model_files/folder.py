@@ -65,6 +65,9 @@ def local_folder(name: str, revision: str | None, config: str = CONFIG) -> Path 
 def require_weights(folder: Path) -> None:
     for path in weight_files(folder):
         if not path.is_file():
+            # AutoGPTQ's own name, which has the bits and the group size in it.
+            if path.name == WEIGHTS and (other := next(folder.glob("gptq_*.safetensors"), None)):
+                raise ConfigError(f"model.name: {folder} has {other.name}; rename it to {WEIGHTS}")
             raise ConfigError(
                 f"model.name: {folder} has no {path.name}; download it, or convert the weights "
                 "if they are in another format, since only safetensors files are read"

@@ -74,7 +74,8 @@ def _quantization(value: Any) -> Outcome:
 
 _STORED_FORMATS = (  # noqa: SIM905
     "fp8 mxfp4 modelopt modelopt_fp4 modelopt_mixed compressed-tensors gpt_oss_mxfp4 "
-    "deepseek_v4_fp8 awq auto_awq awq_marlin gptq auto_gptq gptq_marlin moe_wna16"
+    "deepseek_v4_fp8 awq auto_awq awq_marlin gptq auto_gptq gptq_marlin moe_wna16 "
+    "auto-round inc"
 ).split()
 
 _MODEL: Table = {

@@ -290,7 +290,7 @@ class Catalog(Formats):
             scales = dtype(convention.scales)
             declared = self._declared(module, convention.format)
             # Four and eight bits have the same tensors, and one checkpoint may have both.
-            own = declared is not None and declared == self.quantization.format_of(module)
+            own = declared is not None and declared == self.quantization.format_if_packed(module)
             return scales in convention.scale_dtypes, declared is not None, own, scales is not None
 
         possible = [each for each in _CONVENTIONS if dtype(each.codes) in each.code_dtypes]
@@ -299,7 +299,7 @@ class Catalog(Formats):
     def _declared(self, module: str, kind: Format) -> Format | None:
         declared = (rule.format for rule in self.quantization.rules)
         alike = [each for each in declared if each and each.name == kind.name]
-        if len(alike) > 1 and (own := self.quantization.format_of(module)) in alike:
+        if len(alike) > 1 and (own := self.quantization.format_if_packed(module)) in alike:
             return own
         return alike[0] if alike else None
 

@@ -1,6 +1,7 @@
-"""Parses the configs of GPTQ and AWQ, which share their tools and most of their fields."""
+"""Parses the configs of GPTQ, AWQ and AutoRound, which share most of their fields."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
 
@@ -16,6 +17,12 @@ from disagg_worker.checkpoint.rules import (
 )
 
 _WHOLE_ROW = -1
+_HEAD = "lm_head"
+_AUTO_ROUND_PACKINGS = {
+    "auto_round": GPTQ_INT4,
+    "auto_round:auto_gptq": replace(GPTQ_INT4, zeros_less_one=True),
+    "auto_round:auto_awq": AWQ,
+}
 _UNSUPPORTED = {
     "is_marlin_format": "use a checkpoint in GPTQ's own layout",
     "rotation": "use a checkpoint whose weights are not rotated",
@@ -36,6 +43,40 @@ def gptq_rules(section: Config) -> tuple[Rule, ...]:
     layout = _layout(section, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
     kind = replace(GPTQ_INT4, zeros_less_one=layout == "gptq")
     return _rules(section, kind, _listed_modules(section), [])
+
+
+def auto_round_rules(section: Config) -> tuple[Rule, ...]:
+    """`extra_config` changes some fields for a module. A name there wins over an expression."""
+    kind = _AUTO_ROUND_PACKINGS[section.choice("packing_format", _AUTO_ROUND_PACKINGS)]
+
+    def entry(fields: Config) -> Format | None:
+        if fields.count("bits") >= 16:
+            return None
+        fields.choice("data_type", ("int",), "int")
+        if fields.count("act_bits", 16) < 16:
+            raise fields.error("act_bits", "use an AutoRound checkpoint with 16-bit activations")
+        return _format(fields, kind)
+
+    extra, rules = section.section("extra_config"), []
+    named: dict[Format | None, list[str]] = defaultdict(list)
+    for key in extra.values:
+        found = entry(extra.section(key).with_defaults(section.values))
+        if is_name := re.fullmatch(r"[\w.]+", key):
+            named[found].append(key)
+        # A name with no layer's number may be a part of many, as `self_attn` is.
+        if not is_name or not re.search(r"\.\d", key):
+            anywhere = checked_patterns(section, "extra_config", [f"{REGEX}.*?(?:{key})"])
+            rules.append(Rule(found, anywhere))
+    by_name = (Rule(found, Patterns(names)) for found, names in named.items())
+    return *by_name, *rules, Rule(entry(section), _listed_blocks(section))
+
+
+def _listed_blocks(section: Config) -> Patterns:
+    field = "block_name_to_quantize"
+    if not (listed := section.get(field)):
+        return ALL
+    names = listed.split(",") if isinstance(listed, str) else section.texts(field)
+    return checked_patterns(section, field, [name.strip() for name in names])
 
 
 def _layout(section: Config, fields: tuple[str, ...], supported: tuple[str, ...]) -> str:
@@ -80,7 +121,11 @@ def _rules(section: Config, kind: Format, targets: Patterns, skips: list[str]) -
         raise section.error("dynamic", f"it may have at most {MAX_PATTERNS} entries")
     for found, alike in groupby(dynamic.values, entry):
         rules.append(Rule(found, patterns([re.sub("^[-+]:", "", each) for each in alike])))
-    return *rules, Rule(_format(section, kind), targets, patterns(skips))
+    usual = _format(section, kind)
+    if section.flag(_HEAD):
+        head = next((rule.format for rule in rules if rule.covers(_HEAD)), usual)
+        rules.append(Rule(head, Patterns([_HEAD])))
+    return *rules, Rule(usual, targets, patterns(skips))
 
 
 def _format(fields: Config, kind: Format) -> Format:

@@ -16,6 +16,8 @@ from disagg_worker.checkpoint.schemes import MIXED, Scheme, read_scheme
 
 # MLX writes the last.
 _INLINE_FIELDS = ("quantization_config", "compression_config", "quantization")
+# transformers' GPTQConfig has none of these, so a config.json that it wrote lacks them.
+_LOST_FIELDS = ("static_groups", "dynamic", "lm_head")
 # Exporters leave these alone unless a config names them, and skip lists often omit them.
 _USUALLY_PLAIN = Patterns(
     [r"re:(.*\.)?(lm_head|head|embed|embed_tokens|gate|router|eh_proj|compressor|weights_proj)$"]
@@ -55,11 +57,19 @@ class Quantization(Formats):
             self._found[module] = self._match(module)
         return self._found[module]
 
+    def format_if_packed(self, module: str) -> Format | None:
+        """For a module that is known to be quantized, even if it is usually left plain."""
+        return self.format_of(module) or _first_covering(self.rules, module)
+
     def _match(self, module: str) -> Format | None:
         rules = self.rules
         if rules and module in _USUALLY_PLAIN:
             rules = tuple(rule for rule in rules if module in rule.targets.written)
-        return next((rule.format for rule in rules if rule.covers(module)), None)
+        return _first_covering(rules, module)
+
+
+def _first_covering(rules: tuple[Rule, ...], module: str) -> Format | None:
+    return next((rule.format for rule in rules if rule.covers(module)), None)
 
 
 def read_quantization(config: Config) -> Quantization:
@@ -68,9 +78,11 @@ def read_quantization(config: Config) -> Quantization:
     Otherwise the first wins, in the order hf_quant_config.json, config.json, its text_config,
     quantize_config.json.
     """
-    schemes = [read_scheme(section, config.text) for section in _sections(config)]
-    if (gptq := config.path.with_name(GPTQ_CONFIG)).exists():
-        schemes.append(read_scheme(read_config(gptq), config.text, "gptq"))
+    path = config.path.with_name(GPTQ_CONFIG)
+    gptq = [read_config(path)] if path.exists() else []
+    lost = {name: each.get(name) for each in gptq for name in _LOST_FIELDS if each.has(name)}
+    schemes = [read_scheme(each.with_defaults(lost), config.text) for each in _sections(config)]
+    schemes += [read_scheme(each, config.text, "gptq") for each in gptq]
     if not schemes:
         return Quantization()
     first, *others = schemes

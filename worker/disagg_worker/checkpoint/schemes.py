@@ -16,7 +16,7 @@ from disagg_worker.checkpoint.formats import (
     NVFP4,
     Format,
 )
-from disagg_worker.checkpoint.gptq_config import awq_rules, gptq_rules
+from disagg_worker.checkpoint.gptq_config import auto_round_rules, awq_rules, gptq_rules
 from disagg_worker.checkpoint.rules import ALL, Patterns, Rule, formats_of, read_patterns
 
 if TYPE_CHECKING:
@@ -24,7 +24,15 @@ if TYPE_CHECKING:
 
 MIXED = "MIXED_PRECISION"
 
-_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8", "mxfp4", "awq", "gptq")
+# A `_marlin` chooses vLLM's kernel, and says nothing of how the tensors are stored.
+_INTEGER_METHODS = {
+    "awq": awq_rules,
+    "awq_marlin": awq_rules,
+    "gptq": gptq_rules,
+    "gptq_marlin": gptq_rules,
+    "auto-round": auto_round_rules,
+}
+_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8", "mxfp4", *_INTEGER_METHODS)
 _MODELOPT = {
     "FP8": FP8.with_activations("fp8_static"),
     "FP8_PER_CHANNEL_PER_TOKEN": FP8.with_activations("fp8_token"),
@@ -75,8 +83,8 @@ def read_scheme(section: Config, model: Config, usual_method: str | None = None)
     scheme = Scheme(source=source, fp8_cache=_has_fp8_cache(section))
     if method == "compressed-tensors":
         return replace(scheme, rules=_compressed_tensors(section))
-    if method in ("awq", "gptq"):
-        return replace(scheme, rules=(awq_rules if method == "awq" else gptq_rules)(section))
+    if method in _INTEGER_METHODS:
+        return replace(scheme, rules=_INTEGER_METHODS[method](section))
     if method == "mxfp4":
         return replace(
             scheme, rules=(_mxfp4_experts(read_patterns(section, "modules_to_not_convert")),)
@@ -154,9 +162,11 @@ def _block_fp8(section: Config, field: str) -> Format:
 
 
 def _compressed_tensors(section: Config) -> tuple[Rule, ...]:
-    for field in ("sparsity_config", "transform_config"):
-        if section.get(field):
-            raise section.error(field, "use a checkpoint that is only quantized")
+    if section.get("transform_config"):
+        raise section.error("transform_config", "use a checkpoint that is only quantized")
+    # llmcompressor has written one for weights that merely have zeros, and are stored whole.
+    if (sparsity := section.section("sparsity_config")).values:
+        sparsity.choice("format", ("dense",))
     groups, skipped = section.section("config_groups"), read_patterns(section, "ignore")
     if groups.values:
         section.choice("format", _CONTAINERS)

@@ -106,7 +106,13 @@ def _has_kv_scales(needs: _RequiredTensors) -> bool:
 def _surprises(needs: _RequiredTensors) -> Iterator[str]:
     catalog, configured = needs.catalog, needs.catalog.quantization
     modules = [*needs.matrices, *needs.stacks] if configured.rules else []
-    if odd := [each for each in modules if catalog.format_of(each) != configured.format_of(each)]:
+
+    def is_odd(module: str) -> bool:
+        if (found := catalog.format_of(module)) is None:
+            return configured.format_of(module) is not None
+        return found != configured.format_if_packed(module)
+
+    if odd := [*filter(is_odd, modules)]:
         stored, expected = (each.format_of(odd[0]) or "plain" for each in (catalog, configured))
         yield (
             f"{len(odd)} modules in {catalog.folder} are not stored as its config says, and are "

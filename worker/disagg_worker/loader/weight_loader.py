@@ -106,13 +106,14 @@ class WeightLoader(Builder):
     def matrix(self, source: WeightSlice, precision: Precision = "stored") -> PackedWeight:
         if precision == "stored" or self.rounds(precision):
             return self._ops.pack(self._read(source))
-        name, dtype = (
-            f"{source.module}.weight",
-            precision if precision == "float32" else self._dtype,
-        )
+        dtype = precision if precision == "float32" else self._dtype
         rows, columns = source.rows, source.columns
-        plain = self._weights.tensor(name, source.shape, dtype, rows=rows, columns=columns)
-        return self._ops.pack(plain[_order(source)])
+        weight = self._weights.matrix(
+            source.module, source.shape, dtype, rows=rows, columns=columns
+        )
+        if isinstance(weight, QuantizedWeight):
+            weight = weight.dequantize().to(weight.dtype)
+        return self._ops.pack(weight[_order(source)])
 
     def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         weight = self._read(source, "plain" if transposed else "stored")
