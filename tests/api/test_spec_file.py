@@ -127,7 +127,7 @@ BROKEN_FILES = {
     "long text aliased": (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 60}]", "aliases expanded"),
     "alias cycle": ("a: &a [*a]", "line 1: this alias refers to a section that contains it"),
     "unknown alias": ("a: *b", "line 1: found undefined alias"),
-    "Python tag": ("a: !!python/name:os.getcwd ''", "line 1: the tag"),
+    "Python tag": ("a: !!python/name:os.getcwd ''", "line 1: tags are not supported"),
     "wrong tag": ("a: !!int x", "line 1: this is not a valid int"),
     "endless number": (f"a: 0x{'f' * 5000}", "line 1: a number has over 100 digits"),
     "escape out of range": ('a: "\\UFFFFFFFF"', "line 1: a number or an escape is out of range"),

@@ -372,6 +372,27 @@ def test_a_mistyped_command_does_not_show_its_key(disagg, text):
     assert "hunter2" not in result.output
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        "*hunter2",
+        "!hunter2",
+        "!!hunter2",
+        "!hunter2!x",
+        "[&hunter2, &hunter2]",
+        "&hunter2",
+        "#hunter2",
+    ],
+)
+def test_a_key_that_needed_quotes_is_refused_and_not_shown(disagg, tmp_path, key):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"api-key: {key}\n")
+    result = disagg("import", "vllm", "serve", "a/b", "--config", config)
+    assert result.exit_code == 2
+    assert "in quotes" in result.output
+    assert "hunter2" not in result.output
+
+
 @pytest.fixture
 def served(disagg, monkeypatch):
     """Runs `disagg vllm serve` up to its launch, and gives what `look` finds in the spec."""

@@ -20,6 +20,9 @@ MAX_DIGITS = 100
 _TAG = "tag:yaml.org,2002:"
 # Where YAML needs a space, one that was copied from a web page would pass for text.
 _PASTED_SPACE = re.compile(r"(^|^-|:)\xa0|\xa0$")
+# PyYAML's errors that repeat a word of the file, which may be a key that needed quotes.
+_REPEATS_A_WORD = re.compile(r"found (undefined alias|undefined tag handle|duplicate anchor)")
+_QUOTE_IT = "put a value that starts with *, & or ! in quotes"
 _FROM_TAB = re.compile(r"\t[\t ]*")
 
 
@@ -122,7 +125,7 @@ class _Loader(yaml.SafeLoader):
                 return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError):
             raise _at(node.start_mark, f"this is not a valid {kind}; retype it") from None
-        raise _at(node.start_mark, f"the tag {shown(kind)} is not supported; remove it")
+        raise _at(node.start_mark, f"tags are not supported; remove this one, or {_QUOTE_IT}")
 
 
 def _at(mark: Any, problem: str) -> ConfigError:
@@ -142,6 +145,8 @@ def parse_yaml(text: str) -> list[Any]:
         if fence := re.search(r"(?m)^```", text):
             line = text.count("\n", 0, fence.start()) + 1
             raise ConfigError(f"line {line}: this is Markdown; remove the ``` lines") from None
+        if found := _REPEATS_A_WORD.search(f"{error.context} {error.problem}"):
+            raise _at(error.problem_mark, f"{found[0]}; correct it, or {_QUOTE_IT}") from None
         start = error.context_mark
         context = f" ({error.context} from line {start.line + 1})" if start else ""
         raise _at(

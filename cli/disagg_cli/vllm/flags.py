@@ -552,7 +552,9 @@ _DRAFTING: Table = {
 def _api_keys(value: Any) -> Outcome:
     # A ValueError would have the value printed before it.
     keys = [str(key) for key in (value if isinstance(value, list) else [value])]
-    if isinstance(value, bool) or not keys or not are_keys(keys):
+    if not keys:
+        return Outcome(KeyResult.REFUSED, "it is empty; put the key in quotes, or remove the line")
+    if isinstance(value, bool) or not are_keys(keys):
         return Outcome(KeyResult.REFUSED, "a key is ASCII, with no space and no leading #")
     return Outcome(KeyResult.MAPPED, "security.apiKeys", {"api_keys": keys})
 
@@ -663,6 +665,8 @@ FLAGS = Vocabulary(
         "structured_outputs_config.reasoning_parser_plugin": "reasoning_parser_plugin",
         "reasoning_config.reasoning_parser": "reasoning_parser",
     },
+    # YAML reads a key that starts with # or & as null, which must not leave the server open.
+    when_null={"api_key": ("api_key", [])},
 )
 SWITCHES = {key[:-1] for key in _MARKED if key.endswith("?")}
 LISTS = {key[:-1] for key in _MARKED if key.endswith("+")}
