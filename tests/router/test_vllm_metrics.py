@@ -132,6 +132,20 @@ async def test_a_stop_string_and_an_error_are_counted_and_a_client_that_leaves_i
     assert vllm("e2e_request_latency_seconds_count") == 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "tokens"), [({"stop": " two"}, 2), ({"max_tokens": 0, "echo": True}, 0)]
+)
+async def test_tokens_that_the_router_drops_are_not_counted(
+    router, worker, tokenizer, fields, tokens
+):
+    worker.script, worker.tokens_per_frame = tokenizer.backend.encode("one two three four").ids, 4
+    assert (await complete(router, **fields)).usage.completion_tokens == tokens
+    vllm = await scrape(router)
+    assert vllm("generation_tokens_total") == tokens
+    assert vllm("request_generation_tokens_sum") == tokens
+    assert vllm("request_max_num_generation_tokens_sum") == tokens
+
+
 async def test_a_router_has_its_own_queue_and_its_share_of_a_worker_s(start_router, start_worker):
     worker = await start_worker(max_batch_size=4)
     worker.hold_after = 0
@@ -156,16 +170,21 @@ async def test_a_router_has_its_own_queue_and_its_share_of_a_worker_s(start_rout
 async def test_the_cache_is_that_of_all_workers_and_cached_blocks_are_free(
     start_router, start_worker
 ):
-    first, second = await start_worker(), await start_worker()
+    first, second = await start_worker(block_tokens=32), await start_worker(block_tokens=32)
     router = await start_router(first, second, vllmMetrics=True)
     await until(lambda: len(router.dispatcher.fleet.ready_workers.decodes) == 2)
-    second._frames.put_nowait(pb.WorkerFrame(cache={"reset": {"block_tokens": 32}}))
     await report(router, first, kv_total=60, kv_held=30, kv_cached=30)
     await report(router, second, kv_total=40, kv_held=10)
     vllm = await scrape(router)
     assert vllm("kv_cache_usage_perc") == 0.4
     (info,) = vllm.named("cache_config_info")
     assert (info.labels["block_size"], info.labels["num_gpu_blocks"]) == ("32", "100")
+
+
+async def test_a_lone_worker_s_block_size_is_given(start_router, start_worker):
+    router = await start_router(await start_worker(block_tokens=64), vllmMetrics=True)
+    (info,) = (await scrape(router)).named("cache_config_info")
+    assert info.labels["block_size"] == "64"
 
 
 async def test_routers_share_a_worker_s_steps_and_a_restart_takes_none_back(router, worker):

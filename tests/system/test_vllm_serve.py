@@ -1,6 +1,7 @@
 """A launch command of vLLM's, with only `disagg` put in front."""
 
 import signal
+import urllib.request
 
 import openai
 import pytest
@@ -33,6 +34,11 @@ def test_the_real_model_serves_as_the_flags_say(script):
             assert answer.usage.prompt_tokens_details.cached_tokens == 0
         with pytest.raises(openai.AuthenticationError):
             api.with_options(api_key="wrong").models.list()
+    scrape = urllib.request.Request(
+        f"{server.url}/metrics", None, {"Authorization": "Bearer sesame"}
+    )
+    with urllib.request.urlopen(scrape) as metrics:
+        assert 'vllm:cache_config_info{block_size="16",' in metrics.read().decode()
     assert "no effect  $VLLM_USE_V1" in server.log
     assert "sesame" not in server.log
     server.process.send_signal(signal.SIGTERM)

@@ -676,6 +676,7 @@ class WorkerInfo(google.protobuf.message.Message):
     NETWORK_FIELD_NUMBER: builtins.int
     TAKES_BOTH_ROLES_FIELD_NUMBER: builtins.int
     ROUNDING_FIELD_NUMBER: builtins.int
+    BLOCK_TOKENS_FIELD_NUMBER: builtins.int
     KNOWS_ADAPTERS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
@@ -709,6 +710,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """Workers with the same value may use each other's KV, and change no token by it. Empty if this
     one lends none.
     """
+    block_tokens: builtins.int
+    """The tokens in a block of its KV cache."""
     knows_adapters: builtins.bool
     """It knows `Submit.adapter`, and so would not answer with the base model."""
     @property
@@ -753,10 +756,11 @@ class WorkerInfo(google.protobuf.message.Message):
         network: global___Network | None = ...,
         takes_both_roles: builtins.bool = ...,
         rounding: builtins.str = ...,
+        block_tokens: builtins.int = ...,
         knows_adapters: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["network", b"network", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "knows_adapters", b"knows_adapters", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "rounding", b"rounding", "source", b"source", "state", b"state", "takes_both_roles", b"takes_both_roles", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "block_tokens", b"block_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "knows_adapters", b"knows_adapters", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "rounding", b"rounding", "source", b"source", "state", b"state", "takes_both_roles", b"takes_both_roles", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

@@ -24,6 +24,7 @@ from disagg_router.processing.input_processor import ProcessedRequest
 from disagg_router.processing.reasoning import ReasoningDetokenizer
 from disagg_router.protocols.base import MAX_LOGPROBS, Affixes, Delta, Usage
 from disagg_router.telemetry.meter import RequestMeter
+from disagg_router.telemetry.vllm_requests import Answer
 from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.validation import invalid
 
@@ -81,6 +82,12 @@ class OutputProcessor:
     @property
     def finish_reasons(self) -> list[str]:
         return [choice.finish_reason for choice in self._choices if choice.finish_reason]
+
+    def answers(self) -> list[Answer]:
+        return [
+            Answer(choice.generation, choice.finish_reason, choice.detokenizer.token_count)
+            for choice in self._choices
+        ]
 
     def usage(self) -> Usage:
         return Usage(

@@ -138,7 +138,7 @@ class RequestMeter:
             for phase, times in stats["phases"].items():
                 self._metrics.phases.labels(phase).observe(times["us"] / 1e6)
             if vllm := self._metrics.vllm:
-                vllm.count_ended(self.output.generations, self.output.finish_reasons, loop_time())
+                vllm.count_ended(self.output.answers(), loop_time())
         self._count_traffic(outcome, stats["phases"])
         self._telemetry.request_log.add(self._tenant, stats, self._client_text)
         if self._span is not None:

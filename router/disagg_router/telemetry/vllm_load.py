@@ -54,9 +54,9 @@ class VllmLoad(Collector):
 
     def _cache_config(self, blocks: int) -> dict[str, str]:
         """Leaves out a size that is not known, for which the endpoint picker has a default."""
-        reported = max((each.block_tokens for each in self._fleet.prefix_index.schemes), default=0)
+        decoders = self._fleet.ready_workers.decoders
         sizes = {
-            "block_size": self._engine.kv_cache.block_size or reported,
+            "block_size": max((worker.info.block_tokens for worker in decoders), default=0),
             "num_gpu_blocks": blocks,
         }
         labels = {

@@ -7,12 +7,12 @@ over routers are right. What vLLM calls a request is a choice here.
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from prometheus_client import Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.timeline import Phase
@@ -40,6 +40,15 @@ _TOKEN_BUCKETS = tuple(digit * 10**power for power in range(9) for digit in (1, 
 _FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
 _PREFILL_PHASES = (Phase.RETRY, Phase.PREFILL, Phase.TRANSFER, Phase.NETWORK)
 _DECODE_PHASES = (Phase.DECODE, Phase.MIGRATION)
+
+
+class Answer(NamedTuple):
+    """A choice as its client got it. Only the router sees a stop string, and cuts it there."""
+
+    generation: Generation
+    # None if it did not finish.
+    finish_reason: str | None
+    tokens: int
 
 
 class VllmRequests(Collector):
@@ -89,25 +98,20 @@ class VllmRequests(Collector):
         self._far_queries.inc(tokens - (cached - far))
         self._far_hits.inc(far)
 
-    def count_ended(
-        self, generations: Sequence[Generation], reasons: list[str], now: float
-    ) -> None:
-        """Records a request's choices. `reasons` are those of the ones that finished."""
-        is_whole = len(reasons) == len(generations)
-        for index, generation in enumerate(generations):
-            self._count_work(generation)
-            if is_whole or generation.finish:
-                # Only the router sees a stop string, so its reason comes first.
-                cut = (
-                    reasons[index] == "length" if is_whole else generation.finish != pb.FINISH_STOP
-                )
-                self._ended.labels(*self._labels, "length" if cut else "stop").inc()
-                self._count_finished(generation, min(generation.ended_at, now))
-            elif generation.error:
+    def count_ended(self, answers: Sequence[Answer], now: float) -> None:
+        """Records a request's choices."""
+        for answer in answers:
+            self._count_work(answer.generation)
+            if answer.finish_reason:
+                # vLLM's engine knows of no other, such as a tool call.
+                reason = "length" if answer.finish_reason == "length" else "stop"
+                self._ended.labels(*self._labels, reason).inc()
+                self._count_finished(answer, min(answer.generation.ended_at, now))
+            elif answer.generation.error:
                 self._ended.labels(*self._labels, "error").inc()
-        if is_whole:
-            for _, choices in groupby(generations, key=lambda each: each.prompt):
-                self._longest.observe(max(len(each.tokens) for each in choices))
+        if all(answer.finish_reason for answer in answers):
+            for _, choices in groupby(answers, key=lambda each: each.generation.prompt):
+                self._longest.observe(max(each.tokens for each in choices))
 
     def collect(self) -> Iterator[Metric]:
         for family in self._families:
@@ -139,7 +143,8 @@ class VllmRequests(Collector):
             for position, count in enumerate(stats.accepted):
                 self._accepted_at.labels(*self._labels, position).inc(count)
 
-    def _count_finished(self, generation: Generation, ended_at: float) -> None:
+    def _count_finished(self, answer: Answer, ended_at: float) -> None:
+        generation = answer.generation
         spans, tokens = generation.timeline.until(ended_at), len(generation.tokens)
         queue_s, prefill_s, decode_s = (
             sum(spans[phase].length_us for phase in phases if phase in spans) / 1e6
@@ -152,7 +157,7 @@ class VllmRequests(Collector):
         self._inference.observe(prefill_s + decode_s)
         self._per_token.observe(decode_s / (tokens - 1) if tokens > 1 else 0)
         self._prompt_lengths.observe(len(generation.request.prompt))
-        self._answer_lengths.observe(tokens)
+        self._answer_lengths.observe(answer.tokens)
 
     def _split_counter(self, name: str, meaning: str, *labels: str) -> Counter:
         family = Counter(f"vllm:{name}", meaning, (*LABELS, *labels), registry=None)

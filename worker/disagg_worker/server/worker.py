@@ -164,6 +164,7 @@ class Worker:
             vocab_size=config.vocab_size,
             max_seq_len=config.max_seq_len,
             max_batch_size=config.max_batch_size,
+            block_tokens=config.block_tokens,
             never_pauses=config.reserve,
             bans_tokens=True,
             knows_adapters=True,
