@@ -47,6 +47,7 @@ ENDINGS = [
 CHATS = [
     {"messages": QUESTION, "chat_template_kwargs": {"enable_thinking": True}},
     {"messages": QUESTION, "documents": [{"text": "t"}], "reasoning_effort": "low"},
+    {"messages": QUESTION, "include_reasoning": False},
     {"messages": QUESTION, "tools": TOOLS, "add_generation_prompt": False},
     {
         "messages": [

@@ -78,6 +78,8 @@ class ScriptedWorker:
         # What it says of each request, with the first token and the last.
         self.stats = None
         self.hold_after = None
+        # Reported in place of its own.
+        self.fixed_load = None
         # Called with each Submit; a pb.Error that it returns is the answer.
         self.on_submit = lambda submit: None
         # The outcome of a trial transfer: "" for success, or None for no outcome yet.
@@ -91,7 +93,7 @@ class ScriptedWorker:
 
     def send(self, *outputs, info=None):
         load = pb.WorkerLoad(requests=len(self.running), kv_total=64, kv_free=60, kv_cached=4)
-        self._frames.put_nowait(frame_of(outputs, info=info, load=load))
+        self._frames.put_nowait(frame_of(outputs, info=info, load=self.fixed_load or load))
 
     def fail_all(self, code, message):
         for request_id in list(self.running):

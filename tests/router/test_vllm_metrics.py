@@ -41,8 +41,8 @@ async def scrape(router):
 
 async def report(router, worker, **load):
     """Has the worker report this load, and waits until the router has it."""
-    load = pb.WorkerLoad(**load)
-    worker._frames.put_nowait(pb.WorkerFrame(load=load))
+    load = worker.fixed_load = pb.WorkerLoad(**load)
+    worker.send()
     await until(lambda: load in [each.load for each in router.dispatcher.fleet.workers])
 
 

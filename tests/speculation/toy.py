@@ -32,6 +32,7 @@ class ToyModel:
     """A table's first block names a sequence, and its KV is its tokens."""
 
     shard = Shard()
+    adapters = None
 
     def __init__(self, target, draft):
         self.ops, self.drafter = Ops(Backend()), [draft] * bool(draft)

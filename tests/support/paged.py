@@ -55,6 +55,7 @@ def padded(batch, tokens=3):
         query_start_loc=torch.cat([batch.query_start_loc, batch.query_start_loc[-1:]]),
         slots=pad(sequences - batch.slots, (0, 1)),
         block_tables=pad(batch.block_tables.flip(1), (0, 0, 1, 0), value=2**24),
+        adapters=None if batch.adapters is None else pad(batch.adapters, (0, tokens), value=NONE),
     )
 
 

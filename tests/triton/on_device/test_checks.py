@@ -17,6 +17,7 @@ from disagg_worker.ops.triton import (
     copies,
     delta_rule,
     lightning_indexer,
+    lora,
     moe,
     multiply,
     qk_norm,
@@ -42,7 +43,7 @@ from tests.support.kernel_checks import (
 from tests.support.paged import FP8, sampling_tensors
 
 NVFP4 = QuantScheme("e2m1", 16, FP8)
-MODULES = (attention, delta_rule, moe, multiply, qk_norm, rope, rowwise, sampler, unpaged)
+MODULES = (attention, delta_rule, lora, moe, multiply, qk_norm, rope, rowwise, sampler, unpaged)
 V4_MODULES = (sparse_mla, v4_attention, v4_compress, lightning_indexer, v4_streams)
 
 
