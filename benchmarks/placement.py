@@ -25,7 +25,8 @@ from tests.support.deployment import DISAGG, Deployment
 from tests.support.http_load import answer, body, connect, stream
 from tests.support.workers import TOKEN, worker_process
 
-ROUTERS = {"cacheAndLoad": {"placement": "cacheAndLoad"}, "roundRobin": {"placement": "roundRobin"}}
+# A fixed split, so that the policy is all that differs.
+ROUTERS = {name: {"placement": name, "split": "always"} for name in ("cacheAndLoad", "roundRobin")}
 ROLES = ["prefill"] * 4 + ["decode"] * 2
 CONVERSATIONS, TURNS, AT_ONCE = 3, 8, 2
 FIRST_MESSAGE_TOKENS, LATER_MESSAGE_TOKENS, ANSWER_TOKENS = (150, 250), (10, 30), 4
@@ -126,7 +127,8 @@ async def converse(router, seed, salt):
 async def computed_by_prefill(http):
     async with http.get("/status/load") as response:
         workers = (await response.json())["workers"]
-    return sum(each["work"]["computed_tokens"] for each in workers if each["role"] == "prefill")
+    prefills = (each["work"] for each in workers if each["role"] == "prefill")
+    return sum(work["prompts"]["prompt_tokens"] for work in prefills)
 
 
 async def warm_up(router):
