@@ -1,6 +1,7 @@
 """Streams that are under way while a test makes trouble, and the checks that follow it."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 from tests.support.traffic import client, one_by_one, total, wait_until_no_block_is_held
 
@@ -20,6 +21,28 @@ async def stream_through(fleet, requests, faults, trouble):
             await until(fleet, lambda: all(answers) and busy(fleet, "decode"))
             await trouble()
     return answers
+
+
+@asynccontextmanager
+async def held_streams(fleet, faults, tokens, streams):
+    """Runs the streams on the one decode worker, holds them `tokens` in, and gives their future.
+
+    They start together, since one that reached the hold alone would keep the others out.
+    """
+    (decode,) = fleet.workers("decode")
+
+    def arrivals():
+        if fleet.workers("prefill"):
+            return total(fleet, "decode", "handoffs")
+        return fleet.workers("decode")[0]["requests"]
+
+    await asyncio.to_thread(wait_until_no_block_is_held, fleet)
+    streams, before = list(streams), arrivals()
+    with faults.order("hold", tokens):
+        with faults.order("hold", 0, pid=decode["pid"]):
+            running = asyncio.gather(*streams)
+            await until(fleet, lambda: arrivals() == before + len(streams))
+        yield running
 
 
 async def until(fleet, predicate):

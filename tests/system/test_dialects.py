@@ -10,7 +10,7 @@ from tests.support.deployment import deploy
 from tests.support.dialects import strict_clients
 from tests.support.models import REAL_MODEL
 from tests.support.traffic import metric
-from tests.support.trouble import until
+from tests.support.trouble import held_streams, until
 
 # The model is too small to choose a call, so it must make one, and within this schema.
 PLACE = {
@@ -59,8 +59,8 @@ async def test_a_worker_killed_in_the_middle_of_a_streamed_call_changes_nothing(
     fleet, faults, new_talks
 ):
     expected, talks = await ask(new_talks()[0], choice="weather"), new_talks()
-    with faults.order("hold", expected.usage[1] - 8):
-        replies = asyncio.gather(*(ask(talk, stream=True, choice="weather") for talk in talks))
+    streams = (ask(talk, stream=True, choice="weather") for talk in talks)
+    async with held_streams(fleet, faults, expected.usage[1] - 8, streams) as replies:
         await until(fleet, lambda: all("city" in "".join(talk.pieces) for talk in talks))
         assert not any("".join(talk.pieces).endswith("}") for talk in talks)
         os.kill(fleet.workers("decode")[0]["pid"], signal.SIGKILL)

@@ -8,7 +8,7 @@ from functools import partial
 from tests.support.deployment import deploy
 from tests.support.models import tiny_model
 from tests.support.traffic import arguments, client, metric, total
-from tests.support.trouble import until
+from tests.support.trouble import held_streams, until
 
 
 async def test_answers_survive_a_kill_and_the_next_turn_reuses_the_first(tmp_path, faults):
@@ -26,8 +26,8 @@ async def test_answers_survive_a_kill_and_the_next_turn_reuses_the_first(tmp_pat
             await asyncio.gather(*map(partial(read, api), requests, answers))
             assert total(fleet, "decode", "handoffs") == len(requests)
             expected, answers = answers, [[] for _ in requests]
-            with faults.order("hold", 30):
-                moving = asyncio.gather(*map(partial(read, api), requests, answers))
+            streams = map(partial(read, api), requests, answers)
+            async with held_streams(fleet, faults, 30, streams) as moving:
                 await until(fleet, lambda: min(map(len, answers)) >= 20)
                 os.kill(fleet.workers("decode")[0]["pid"], signal.SIGKILL)
             await moving
