@@ -12,13 +12,14 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import fmean, stdev
 from unittest.mock import patch
 
+import torch
 from tokenizers import Tokenizer
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from benchmarks import engines
+from benchmarks.cpu import engines
 from disagg_worker.loader import load_model
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.ops.interface import Weight
@@ -39,7 +40,8 @@ def multiply(x: Tensor, weight: Weight) -> Tensor:
     return (x.float() @ widened(weight).T).double()
 
 
-def predictions(folder: Path, *, quantize_activations: bool) -> list[engines.Prediction]:
+def predictions(folder: Path, *, quantize_activations: bool) -> tuple[Tensor, Tensor]:
+    """At each position, the loss of the true next token, and the best token."""
     text = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(topics["compound"]).ids
     loader = partial(WeightLoader, quantize_activations=quantize_activations)
     settings = replace(engines.settings_for(folder, usable_cores()), kernels="reference")
@@ -51,18 +53,21 @@ def predictions(folder: Path, *, quantize_activations: bool) -> list[engines.Pre
     widened.cache_clear()
     starts = range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS)
     with patch.object(linear, "multiply", multiply):
-        return [p for at in starts for p in engine.predict(text[at : at + WINDOW_TOKENS + 1])]
+        windows = (engine.logits(text[at : at + WINDOW_TOKENS]) for at in starts)
+        logits = torch.cat([torch.from_numpy(each) for each in windows])
+    following = torch.tensor(text[1 : len(logits) + 1])
+    return cross_entropy(logits, following, reduction="none"), logits.argmax(1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
     for folder in parser.parse_args().folders:
-        exact, rounded = (predictions(folder, quantize_activations=on) for on in (False, True))
-        before, after = (math.exp(-fmean(p.logprob for p in each)) for each in (exact, rounded))
-        pairs = list(zip(exact, rounded, strict=True))
-        error = stdev(a.logprob - b.logprob for a, b in pairs) / math.sqrt(len(pairs))
-        same = fmean(a.best_token == b.best_token for a, b in pairs)
+        exact, exact_best = predictions(folder, quantize_activations=False)
+        rounded, rounded_best = predictions(folder, quantize_activations=True)
+        before, after = exact.mean().exp(), rounded.mean().exp()
+        error = (exact - rounded).std() / math.sqrt(len(exact))
+        same = (exact_best == rounded_best).float().mean()
         print(
             f"{folder}: perplexity {before:.3f}, and {after:.3f} with FP8 activations "
             f"({after / before - 1:+.1%}, standard error {error:.1%}); same best token {same:.1%}",
