@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
 
 from benchmarks.cpu import race
 from benchmarks.cpu.checkpoints import BFLOAT16, INT8, PRECISIONS, Precision
@@ -83,10 +85,9 @@ def _score(plain: Path, precision: Precision, text: list[int]) -> tuple[float, f
     for start in range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS):
         *given, last = text[start : start + WINDOW_TOKENS + 1]
         exact, rounded = both = [engine.logits(given) for engine in engines]
+        following = torch.tensor([*given[1:], last])
         for own, logits in zip(losses, both, strict=True):
-            shifted = logits - logits.max(1, keepdims=True)
-            right = shifted[np.arange(len(given)), [*given[1:], last]]
-            own.append(float((np.log(np.exp(shifted).sum(1)) - right).mean()))
+            own.append(float(cross_entropy(torch.from_numpy(logits).double(), following)))
         errors.append(float(np.abs(rounded - exact).max() / np.abs(exact).max()))
         same.append(float((rounded.argmax(1) == exact.argmax(1)).mean()))
     return math.exp(fmean(losses[0])), math.exp(fmean(losses[1])), max(errors), fmean(same)

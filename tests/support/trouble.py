@@ -24,7 +24,7 @@ async def stream_through(fleet, requests, faults, trouble):
 
 
 @asynccontextmanager
-async def held_streams(fleet, faults, tokens, streams):
+async def held_streams(fleet, faults, tokens, streams, choices=1):
     """Runs the streams on the one decode worker, holds them `tokens` in, and gives their future.
 
     They start together, since one that reached the hold alone would keep the others out.
@@ -41,7 +41,7 @@ async def held_streams(fleet, faults, tokens, streams):
     with faults.order("hold", tokens):
         with faults.order("hold", 0, pid=decode["pid"]):
             running = asyncio.gather(*streams)
-            await until(fleet, lambda: arrivals() == before + len(streams))
+            await until(fleet, lambda: arrivals() == before + choices * len(streams))
         yield running
 
 

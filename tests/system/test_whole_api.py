@@ -18,7 +18,7 @@ import tokenizers
 from tests.support.deployment import deploy
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.traffic import client, metric, total
-from tests.support.trouble import until
+from tests.support.trouble import held_streams, until
 
 END_OF_THINKING = SMALL_VOCABULARY + 1
 END_OF_TEXT = [0, 2]
@@ -347,16 +347,13 @@ async def test_a_kill_in_the_middle_of_three_json_answers_changes_nothing(
         return sum(len(c.get("token_ids", ())) > 12 for c in list(begun.values())) == 3
 
     (decode,) = split.workers("decode")
-    handoffs = total(split, "decode", "handoffs")
     async with client(split) as api:
-        with faults.order("hold", 20):
-            # They start together, or the first could end before the last has begun.
-            with faults.order("hold", 0, pid=decode["pid"]):
-                streamed = asyncio.create_task(answer(api, stream=True, choices=begun, **fields))
-                await until(split, lambda: total(split, "decode", "handoffs") == handoffs + 3)
+        stream = answer(api, stream=True, choices=begun, **fields)
+        async with held_streams(split, faults, 20, [stream], choices=3) as running:
             await until(split, all_are_under_way)
             os.kill(decode["pid"], signal.SIGKILL)
-        assert (await streamed)[0] == expected
+        (streamed,) = await running
+        assert streamed[0] == expected
     assert metric(split.url, "disagg_migrations_total") == 3
     for choice in expected:
         Trip.model_validate_json(choice["message"]["content"])
